@@ -1,5 +1,6 @@
 """A language model's activations: which rows come, in what order, and each batch once."""
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -187,20 +188,21 @@ def open_target(client, kind):
 
 @pytest.mark.parametrize("kind", ["model", "stream"])
 def test_crashes_of_the_daemon_end_in_the_same_bits(daemon, kind, device):
-    lm, reported, crashes = Tiny().to(device), [], {5, 17, 30}
+    lm, reported = Tiny().to(device), []
+    # Each is a step, and how often 17 has been reported by then: results may be far ahead.
+    crashes = {(5, 0), (17, 1), (30, 2)}
 
     def report(step, _):
         reported.append(step)
-        if step == 8:
-            target.checkpoint()
-        if step in crashes:
-            crashes.remove(step)
+        if (moment := (step, reported.count(17))) in crashes:
+            crashes.remove(moment)
             daemon.kill()
             daemon.start()
 
     with fp8d.connect(daemon.socket, timeout=120, resend_bytes=0) as client:
         target = open_target(client, kind)
-        assert stream_activations(target, source(lm=lm), steps=30, report=report) == 30
+        for total in 8, 30:
+            assert stream_activations(target, source(lm=lm), steps=total, report=report) == total
         assert not crashes and reported.count(1) == 2 and reported.count(17) == 3
         daemon.kill()  # the end is durable
         daemon.start()
@@ -240,10 +242,24 @@ def test_other_data_needs_a_new_run(client):
     assert model.show().step == 26
 
 
-def test_a_refusal_and_a_successor_end_it(client, daemon):
-    model = open_target(client, "model")
+@pytest.mark.parametrize("kind", ["model", "stream"])
+@pytest.mark.parametrize("ahead", [1, 3])
+def test_a_refusal_ends_it_and_leaves_the_target_ready(client, daemon, kind, ahead):
+    target, too_wide = open_target(client, kind), source(x="h.1.mlp.0")
+    batches = too_wide.batches()
+
+    def send_ahead(*_, **__):
+        daemon.process.send_signal(signal.SIGSTOP)
+        yield from itertools.islice(batches, ahead)
+        daemon.process.send_signal(signal.SIGCONT)
+
+    too_wide.batches = send_ahead
     with pytest.raises(fp8d.BadRequestError, match="24"):
-        stream_activations(model, source(x="h.1.mlp.0"))
+        stream_activations(target, too_wide)
+    assert stream_activations(target, source()) == 13
+
+
+def test_a_successor_ends_it(client, daemon):
     model = open_target(client, "model")
     with (
         fp8d.connect(daemon.socket) as successor,

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._errors import BadRequestError, DisconnectedError, Error, OutOfOrderError
+from .._errors import BadRequestError, DisconnectedError, Error, OutOfOrderError, TimedOutError
 from .._future import Future
 from .._model import Model
 from .._results import Position
@@ -14,6 +14,7 @@ from ._activations import Activations, Batch
 Report = Callable[[int, Any], object]
 
 _SETBACKS = DisconnectedError, OutOfOrderError
+_UNANSWERED = DisconnectedError, TimedOutError
 _MAX_SETBACKS = 8  # to the same place
 
 
@@ -84,12 +85,27 @@ def _send(target: Model | Stream, batches: Iterable[Batch], report: Report | Non
             if report:
                 report(step, result)
 
-    for batch in batches:
-        cursor = batch.cursor
-        under_way.append((batch.step, target.submit_train(batch.x, batch.y, cursor=cursor)))
-        collect(wholly=False)
-    collect(wholly=True)
+    try:
+        for batch in batches:
+            cursor = batch.cursor
+            under_way.append((batch.step, target.submit_train(batch.x, batch.y, cursor=cursor)))
+            collect(wholly=False)
+        collect(wholly=True)
+    except Error as error:
+        if not isinstance(error, _UNANSWERED):
+            _dismiss(future for _, future in under_way)
+        raise
     return cursor
+
+
+def _dismiss(futures: Iterable[Future[Any]]) -> None:
+    """A target neither trains nor closes until the calls behind a refused one are collected."""
+    for future in futures:
+        try:
+            future.result()
+        except Error as error:
+            if isinstance(error, _UNANSWERED):
+                return
 
 
 def _save(target: Model | Stream, cursor: bytes) -> None:
