@@ -159,9 +159,8 @@ template <typename Field> DEVICE Field field_peek(const Field &field)
 /* Has the second cache fetch the first stretch of a flat tile, so that memory is not idle while
  * OP_DECIDE works. This may come before the kernel's turn: no kernel writes the fields that it
  * reads, and that cache is never stale. One thread. */
-DEVICE void tile_prefetch(const update_op &op, int64_t tile)
+DEVICE void tile_prefetch(const parameter &p, int64_t tile)
 {
-    const parameter &p = op.parameters[field_peek(op.tile_parameters[tile])];
     const int64_t first = (tile - field_peek(p.first_tile)) * TILE_ELEMENTS;
     const int64_t count = least()(field_peek(p.count) - first, int64_t(STRETCH)) / RUN * RUN;
     const float *const sources[] = {field_peek(p.value), field_peek(p.gradient), field_peek(p.mean),
@@ -178,12 +177,12 @@ static __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
     adam_kernel(const __grid_constant__ update_op op, unsigned early_blocks)
 {
     __shared__ staged_tile staged;
+    const parameter *parameter = &op.parameters[field_peek(op.tile_parameters[blockIdx.x])];
     if (blockIdx.x < early_blocks && threadIdx.x == 0)
-        tile_prefetch(op, blockIdx.x);
+        tile_prefetch(*parameter, blockIdx.x);
     grid_await_turn();
     grid_admit_next();
 
-    const parameter *parameter = &op.parameters[op.tile_parameters[blockIdx.x]];
     const tensors t = {parameter->value,    parameter->gradient,     parameter->mean,
                        parameter->variance, parameter->max_variance, parameter->factors};
     if (!parameter->updating || parameter_has_unit_rows(&op, parameter - op.parameters))

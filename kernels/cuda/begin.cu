@@ -56,3 +56,10 @@ bool launch_can_be_early(void)
            driver >= 12030 && cudaFuncGetAttributes(&code, begin_kernel) == cudaSuccess &&
            code.ptxVersion >= 90;
 }
+
+bool launch_can_split_memory(void)
+{
+    int driver = 0;
+    return CUDART_VERSION >= 12050 && cudaDriverGetVersion(&driver) == cudaSuccess &&
+           driver >= 12050;
+}

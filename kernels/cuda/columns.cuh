@@ -49,12 +49,15 @@ struct column_target {
     bool accumulate;
 };
 
-/* A block takes a warp's width of columns, and its warps share out the rows. */
-DEVICE void columns_sum_all(const float *partials, patch_sums *shared, const column_target &target)
+/* A block takes a warp's width of columns, and its warps share out the rows. The first `spared`
+ * blocks are the last to be given any. */
+DEVICE void columns_sum_all(const float *partials, patch_sums *shared, const column_target &target,
+                            unsigned spared = 0)
 {
     const unsigned warp = threadIdx.x / WARP_THREADS, lane = threadIdx.x % WARP_THREADS;
     const int64_t cols = target.cols;
-    for (int64_t group = blockIdx.x; group * WARP_THREADS < cols; group += gridDim.x) {
+    const unsigned first = blockIdx.x - spared + (blockIdx.x < spared ? gridDim.x : 0);
+    for (int64_t group = first; group * WARP_THREADS < cols; group += gridDim.x) {
         int64_t col = group * WARP_THREADS + lane;
         float sum = 0.0F;
 #pragma unroll 4

@@ -1,13 +1,16 @@
 /* OP_DECIDE. Each block scans its share of the gradients that need it, and the last to finish gives
  * the verdict; if none needs it, the first block does so at once. Then a thread readies each
- * parameter: in that same block if it has enough of them, and otherwise in a second launch.
+ * parameter: in that same block if it has enough of them, and otherwise in a second launch. If the
+ * slots are few, that block does the OP_SCALE_SYNC that follows too.
  *
  * While products that were set aside still run, one block can go ahead and do all of that for an
  * ordinary step. */
-#include "kernels/cuda/grid.cuh"
+#include "kernels/cuda/scale_sync.cuh"
 #include "kernels/shared/optimizer.h"
 
 constexpr int64_t NO_ROW = INT64_MAX;
+/* One block would take longer over more than a launch of their own does. */
+constexpr int64_t MOST_SLOTS = 2 * BLOCK_WARPS;
 
 struct finding {
     double square_sum;
@@ -146,7 +149,8 @@ DEVICE bool any_gradient_needs_scan(const update_op &op)
  * The arithmetic in double takes microseconds, so each thread rehearses it on a copy of the tally
  * before the kernel's turn. The casts that may still be running can only add a fault. */
 static __global__ void __launch_bounds__(BLOCK_THREADS)
-    decide_ahead_kernel(const __grid_constant__ update_op op, bool *decided)
+    decide_ahead_kernel(const __grid_constant__ update_op op,
+                        const __grid_constant__ update_op sync, bool *decided)
 {
     tally foreseen = {};
     foreseen.weight = __ldcg(&op.tally->weight);
@@ -171,22 +175,26 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
     ordinary = __syncthreads_and(ordinary) && one_block_readies_all(op);
     if (threadIdx.x == BLOCK_THREADS - 1)
         *decided = ordinary;
-    if (ordinary && threadIdx.x == BLOCK_THREADS - 1) {
+    if (!ordinary)
+        return;
+    if (threadIdx.x == BLOCK_THREADS - 1) {
         op.tally->gradient_norm = foreseen.gradient_norm;
         op.tally->lr = foreseen.lr;
         op.tally->step = *op.step = steps;
     }
-    if (ordinary && mine)
+    if (mine)
         mine->updating = updating;
-    if (ordinary && updating)
+    if (updating)
         parameter_ready(mine, t, factors);
+    __syncthreads();
+    slots_sync(sync, 0, sync.slot_count);
 }
 
 /* Without a scan, a late block may see the tally after the verdict. That can only add a fault, so
  * the block still finds that there is no scan. */
 static __global__ void __launch_bounds__(BLOCK_THREADS, 4)
-    decide_kernel(const __grid_constant__ update_op op, finding *findings, unsigned *arrivals,
-                  const bool *decided)
+    decide_kernel(const __grid_constant__ update_op op, const __grid_constant__ update_op sync,
+                  finding *findings, unsigned *arrivals, const bool *decided)
 {
     grid_await_turn();
     grid_admit_next();
@@ -198,8 +206,11 @@ static __global__ void __launch_bounds__(BLOCK_THREADS, 4)
         if (threadIdx.x == 0)
             findings[blockIdx.x] = block;
     }
-    if (scans ? grid_finishes_here(arrivals, gridDim.x) : blockIdx.x == 0)
+    if (scans ? grid_finishes_here(arrivals, gridDim.x) : blockIdx.x == 0) {
         step_settle(op, findings, scans ? gridDim.x : 0);
+        __syncthreads();
+        slots_sync(sync, 0, sync.slot_count);
+    }
 }
 
 /* It admits the next kernel before its own turn, so that Adam can prefetch beside the verdict. */
@@ -217,23 +228,25 @@ struct decide_workspace {
     bool decided;
 };
 
-const bool *decided_ahead(const launch *launch)
+bool decide_absorbs(const update_op *op, const update_op *sync)
 {
-    return &static_cast<decide_workspace *>(launch->workspace)->decided;
+    return one_block_readies_all(*op) && sync->slot_count <= MOST_SLOTS;
 }
 
-cudaError_t decide_ahead_launch(const update_op *op, const launch *launch)
+cudaError_t decide_ahead_launch(const update_op *op, const update_op *sync, const launch *launch)
 {
-    return grid_launch(launch, 1, 1, decide_ahead_kernel, *op,
+    return grid_launch(launch, 1, 1, decide_ahead_kernel, *op, sync ? *sync : update_op(),
                        &static_cast<decide_workspace *>(launch->workspace)->decided);
 }
 
-cudaError_t decide_launch(const update_op *op, const launch *launch, bool follows_ahead)
+cudaError_t decide_launch(const update_op *op, const update_op *sync, bool follows_ahead,
+                          const launch *launch)
 {
     decide_workspace *workspace = static_cast<decide_workspace *>(launch->workspace);
     const bool *decided = follows_ahead ? &workspace->decided : nullptr;
-    cudaError_t status = grid_launch(launch, op->tile_count, MAX_SUMMING_BLOCKS, decide_kernel, *op,
-                                     workspace->findings, launch->arrivals, decided);
+    cudaError_t status =
+        grid_launch(launch, op->tile_count, MAX_SUMMING_BLOCKS, decide_kernel, *op,
+                    sync ? *sync : update_op(), workspace->findings, launch->arrivals, decided);
     if (status != cudaSuccess || one_block_readies_all(*op))
         return status;
     return grid_launch(launch, divide_up(op->parameter_count, BLOCK_THREADS), MAX_BLOCKS,

@@ -237,6 +237,7 @@ static bool device_start(struct device *device, fp8d_error *err)
         return false;
 
     device->launches_early = launch_can_be_early();
+    device->splits_memory = launch_can_split_memory();
     device->has_small_products = small_products_enable();
     const struct betas betas = {.zero = 0.0F, .one = 1.0F};
     device->betas = memory_alloc(&device->backend, sizeof betas, err);

@@ -20,8 +20,8 @@ struct device {
     size_t max_pitch_bytes; /* of a two-dimensional copy */
     bool no_graphs;
     bool has_small_products;
-    bool launches_early;  /* see struct launch */
-    cudaStream_t service; /* idle between calls: it holds no model's work */
+    bool launches_early, splits_memory; /* see struct launch */
+    cudaStream_t service;               /* idle between calls: it holds no model's work */
     cublasLtHandle_t blas;
     struct betas *betas; /* device memory */
     struct communicator *communicators;

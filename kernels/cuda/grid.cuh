@@ -26,17 +26,25 @@ template <typename... Parameters, typename... Arguments>
 static cudaError_t grid_launch_shaped(const launch *launch, dim3 blocks,
                                       void (*kernel)(Parameters...), Arguments... arguments)
 {
-    cudaLaunchAttribute early = {};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute attributes[2] = {}, *next = attributes;
+    if (launch->early) {
+        next->id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        next++->val.programmaticStreamSerializationAllowed = 1;
+    }
+#if CUDART_VERSION >= 12050
+    if (launch->shared_percent) {
+        next->id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+        next++->val.sharedMemCarveout = unsigned(launch->shared_percent);
+    }
+#endif
 
     cudaLaunchConfig_t config = {};
     config.gridDim = blocks;
     config.blockDim = dim3(BLOCK_THREADS);
     config.dynamicSmemBytes = size_t(launch->shared_bytes);
     config.stream = launch->stream;
-    config.attrs = &early;
-    config.numAttrs = launch->early ? 1 : 0;
+    config.attrs = attributes;
+    config.numAttrs = unsigned(next - attributes);
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -22,12 +22,17 @@ struct launch {
     bool follows_begin;    /* that one is OP_BEGIN's */
     bool precedes_library; /* the next operation is cuBLASLt's */
     int shared_bytes;      /* for each block, beyond what its kernel declares */
+    /* How much of a multiprocessor's own memory to make shared; the rest is its first cache. With
+     * zero, the driver chooses. */
+    int shared_percent;
     void *workspace;
     unsigned *arrivals; /* the stream's count of finished blocks; zero between kernels */
 };
 
 /* Whether the driver, the current GPU and the code that it runs all allow `early`. */
 bool launch_can_be_early(void);
+/* Whether they allow a `shared_percent`. */
+bool launch_can_split_memory(void);
 
 cudaError_t begin_launch(const struct begin_op *op, const struct launch *launch);
 cudaError_t quantize_launch(const struct quantize_op *op, const struct launch *launch);
@@ -42,20 +47,19 @@ cudaError_t norm_launch(const struct norm_op *op, const struct launch *launch);
 cudaError_t norm_grad_launch(const struct norm_op *op, const struct launch *launch);
 cudaError_t standardize_launch(const struct standardize_op *op, const struct launch *launch);
 cudaError_t compare_launch(const struct compare_op *op, const struct launch *launch);
-/* The first decides if that takes no gradient, and leaves word at decided_ahead(). The second does
- * what is left, if it follows that. */
-const bool *decided_ahead(const struct launch *launch);
-cudaError_t decide_ahead_launch(const struct update_op *op, const struct launch *launch);
-cudaError_t decide_launch(const struct update_op *op, const struct launch *launch,
-                          bool follows_ahead);
+/* The first decides if that takes no gradient. The second does what is left, if it follows that.
+ * Whichever decides also does `sync`, which is NULL or one that they absorb. */
+cudaError_t decide_ahead_launch(const struct update_op *op, const struct update_op *sync,
+                                const struct launch *launch);
+cudaError_t decide_launch(const struct update_op *op, const struct update_op *sync,
+                          bool follows_ahead, const struct launch *launch);
+bool decide_absorbs(const struct update_op *op, const struct update_op *sync);
 cudaError_t vote_launch(const struct ballot_op *op, const struct launch *launch);
 cudaError_t count_launch(const struct ballot_op *op, const struct launch *launch);
 cudaError_t transpose_launch(const struct transpose_op *op, const struct launch *launch);
 /* Adds one to a count in pinned host memory. */
 cudaError_t tick_launch(uint32_t *count, cudaStream_t stream);
-/* With a `flag`, it does nothing unless that is as `wanted`. */
-cudaError_t scale_sync_launch(const struct update_op *op, const bool *flag, bool wanted,
-                              const struct launch *launch);
+cudaError_t scale_sync_launch(const struct update_op *op, const struct launch *launch);
 cudaError_t adam_launch(const struct update_op *op, const struct launch *launch);
 cudaError_t push_launch(const struct bundle_op *op, const struct launch *launch);
 cudaError_t fetch_launch(const struct bundle_op *op, const struct launch *launch);

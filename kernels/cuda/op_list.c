@@ -17,6 +17,16 @@ static bool is_on_branch(const struct op_list *list, const struct op *op)
     return op->aside && !list->in_line;
 }
 
+static bool has_only_small_products(const struct op_list *list)
+{
+    size_t products = 0, small = 0;
+    for (const struct op *op = list->ops; op < list->ops + list->count; op++) {
+        products += op->kind == OP_MATMUL;
+        small += is_small_product(list, op);
+    }
+    return products > 0 && small == products;
+}
+
 static bool op_prepare(struct op_list *list, const struct op *op, fp8d_error *err)
 {
     if (op->kind == OP_COLLECTIVE)
@@ -49,6 +59,7 @@ bool op_list_init(struct op_list *list, struct stream *stream, const struct op *
         ops_defer_asides(list->ops, ops, count);
     else
         memcpy(list->ops, ops, count * sizeof *ops);
+    list->is_small = has_only_small_products(list);
     for (size_t i = 0; i < count; i++)
         if (!op_prepare(list, &list->ops[i], err))
             return false;
@@ -77,6 +88,16 @@ static bool precedes_library(const struct op_list *list, const struct op *op)
     return false;
 }
 
+/* A multiprocessor has to fall idle to divide its memory anew, which undoes an early launch. So the
+ * kernels of a small step divide it alike, with room for one product's operands. The weights'
+ * gradients need more, and Adam needs the cache for the many loads that it has under way. */
+static int shared_percent_of(const struct op_list *list, const struct op *op)
+{
+    if (!list->is_small || !list->stream->device->splits_memory)
+        return 0;
+    return op->aside ? 100 : op->kind == OP_ADAM ? 14 : 57;
+}
+
 static struct launch launch_of(const struct op_list *list, const struct op *op)
 {
     const struct stream *stream = list->stream;
@@ -88,19 +109,10 @@ static struct launch launch_of(const struct op_list *list, const struct op *op)
         .early = stream->device->launches_early && !follows_collective && !is_on_branch(list, op),
         .follows_begin = op > list->ops && op[-1].kind == OP_BEGIN,
         .precedes_library = precedes_library(list, op),
+        .shared_percent = shared_percent_of(list, op),
         .workspace = op->aside ? list->side_workspace : list->workspace,
         .arrivals = stream->arrivals,
     };
-}
-
-static bool small_product_alone(const struct op_list *list, const struct op *op,
-                                enum product_turn turn, fp8d_error *err)
-{
-    const struct launch launch = launch_of(list, op);
-    cudaError_t status = op->matmul.epilogue.dtype == FP8D_F32
-                             ? small_gradients_launch(op, 1, turn, &launch)
-                             : small_product_launch(&op->matmul, NULL, turn, &launch);
-    return device_check(list->stream->device, status, "multiply small matrices", err);
 }
 
 /* While it is `forked`, products that were set aside may be running. */
@@ -117,8 +129,6 @@ static bool op_launch(const struct op_list *list, const struct op *op, bool fork
                                 err);
         return device_check(device, quantize_launch(&op->quantize, &launch), "quantize", err);
     case OP_MATMUL:
-        if (is_small_product(list, op))
-            return small_product_alone(list, op, PRODUCT_WAITS, err);
         return matmul_launch(&list->matmuls[op - list->ops], &op->matmul, device, launch.stream,
                              launch.workspace, err);
     case OP_LOSS:
@@ -133,14 +143,8 @@ static bool op_launch(const struct op_list *list, const struct op *op, bool fork
     case OP_STANDARDIZE:
         return device_check(device, standardize_launch(&op->standardize, &launch), "standardise",
                             err);
-    case OP_DECIDE:
-        return (!forked || (device_check(device, decide_ahead_launch(&op->update, &launch),
-                                         "decide a step", err) &&
-                            stream_cross(list->stream, false, err))) &&
-               device_check(device, unit_rows_project_launch(&op->update, &launch),
-                            "project a gradient", err) &&
-               device_check(device, decide_launch(&op->update, &launch, forked), "decide a step",
-                            err);
+    case OP_DECIDE: /* see decide_queue() */
+        break;
     case OP_VOTE:
         return (!forked || stream_cross(list->stream, false, err)) &&
                device_check(device, vote_launch(&op->ballot, &launch), "fill a ballot", err);
@@ -151,8 +155,7 @@ static bool op_launch(const struct op_list *list, const struct op *op, bool fork
     case OP_TRANSPOSE:
         return device_check(device, transpose_launch(&op->transpose, &launch), "transpose", err);
     case OP_SCALE_SYNC:
-        return device_check(device, scale_sync_launch(&op->update, NULL, false, &launch),
-                            "sync scales", err);
+        return device_check(device, scale_sync_launch(&op->update, &launch), "sync scales", err);
     case OP_ADAM:
         return device_check(device, unit_rows_adam_launch(&op->update, &launch), "run Adam", err) &&
                device_check(device, adam_launch(&op->update, &launch), "run Adam", err);
@@ -208,7 +211,7 @@ static bool gathers_queue(const struct op_list *list, const struct op *op, size_
 /* A quantize lets the next kernel start once all that came before itself has ended. */
 static enum product_turn turn_of(const struct op_list *list, const struct op *op)
 {
-    if (op == list->ops || op[-1].kind != OP_QUANTIZE)
+    if (op->aside || op == list->ops || op[-1].kind != OP_QUANTIZE)
         return PRODUCT_WAITS;
     const struct quantize_op *before = &op[-1].quantize;
     const void *b = op->matmul.b.data;
@@ -223,17 +226,58 @@ static bool small_product_queue(const struct op_list *list, const struct op *op,
                                 fp8d_error *err)
 {
     const struct op *next = op + 1;
-    const bool absorbs = next < list->ops + list->count && next->kind == OP_QUANTIZE &&
+    const bool absorbs = !op->aside && next < list->ops + list->count &&
+                         next->kind == OP_QUANTIZE &&
                          small_product_absorbs(&op->matmul, &next->quantize);
     *count = 1 + absorbs;
-    if (!absorbs)
-        return small_product_alone(list, op, turn_of(list, op), err);
     struct launch launch = launch_of(list, op);
-    launch.precedes_library = precedes_library(list, next);
-    return device_check(
-        list->stream->device,
-        small_product_launch(&op->matmul, &next->quantize, turn_of(list, op), &launch),
-        "multiply small matrices", err);
+    launch.precedes_library = precedes_library(list, op + absorbs);
+    const enum product_turn turn = turn_of(list, op);
+    const cudaError_t status =
+        op->matmul.epilogue.dtype == FP8D_F32
+            ? small_gradients_launch(op, 1, turn, &launch)
+            : small_product_launch(&op->matmul, absorbs ? &next->quantize : NULL, turn, &launch);
+    return device_check(list->stream->device, status, "multiply small matrices", err);
+}
+
+/* The scales' sync that follows a verdict, if it can share its launch. */
+static const struct update_op *sync_within(const struct op_list *list, const struct op *decide)
+{
+    const struct op *next = decide + 1;
+    return next < list->ops + list->count && next->kind == OP_SCALE_SYNC &&
+                   decide_absorbs(&decide->update, &next->update)
+               ? &next->update
+               : NULL;
+}
+
+static bool decide_ahead(const struct op_list *list, const struct op *op, fp8d_error *err)
+{
+    const struct launch launch = launch_of(list, op);
+    return device_check(list->stream->device,
+                        decide_ahead_launch(&op->update, sync_within(list, op), &launch),
+                        "decide a step", err);
+}
+
+/* Whether it is a verdict that is tried beside the deferred products before it. */
+static bool goes_ahead_in_line(const struct op_list *list, const struct op *op)
+{
+    return list->in_line && op > list->ops && op < list->ops + list->count && op[-1].aside &&
+           op->kind == OP_DECIDE && op->update.unit.rows == 0;
+}
+
+static bool decide_queue(const struct op_list *list, const struct op *op, bool forked,
+                         size_t *count, fp8d_error *err)
+{
+    struct device *device = list->stream->device;
+    const struct launch launch = launch_of(list, op);
+    const struct update_op *sync = sync_within(list, op);
+    const bool follows_ahead = forked || goes_ahead_in_line(list, op);
+    *count = sync ? 2 : 1;
+    return (!forked || (decide_ahead(list, op, err) && stream_cross(list->stream, false, err))) &&
+           device_check(device, unit_rows_project_launch(&op->update, &launch),
+                        "project a gradient", err) &&
+           device_check(device, decide_launch(&op->update, sync, follows_ahead, &launch),
+                        "decide a step", err);
 }
 
 static bool is_aside(const struct op *op)
@@ -242,31 +286,24 @@ static bool is_aside(const struct op *op)
 }
 
 /* Only the first kernel waits for its turn, so the rest run beside it. In an ordinary step that is
- * the verdict and then the scales' sync, and their second launches find nothing to do. A branch of
- * the graph would cost some microseconds more. */
+ * the verdict, whose second launch finds nothing to do. A branch of the graph would cost some
+ * microseconds more. */
 static bool deferred_queue(const struct op_list *list, const struct op *op, size_t *count,
                            fp8d_error *err)
 {
-    const struct op *next = op + run_length(list, op, is_aside, SIZE_MAX),
-                    *end = list->ops + list->count;
-    const bool decides = next < end && next->kind == OP_DECIDE && next->update.unit.rows == 0;
-    const bool syncs = decides && next + 1 < end && next[1].kind == OP_SCALE_SYNC;
-    const struct launch launch = launch_of(list, decides ? next : op);
-    *count = (size_t)(next - op) + decides + syncs;
-
-    cudaError_t status = decides ? decide_ahead_launch(&next->update, &launch) : cudaSuccess;
-    if (syncs && status == cudaSuccess)
-        status = scale_sync_launch(&next[1].update, decided_ahead(&launch), true, &launch);
-    for (const struct op *each = op; each < next && status == cudaSuccess;
-         each += GRADIENTS_AT_ONCE)
-        status = small_gradients_launch(each, run_length(list, each, is_aside, GRADIENTS_AT_ONCE),
-                                        each == op && !decides ? PRODUCT_WAITS : PRODUCT_HAS_BOTH,
-                                        &launch);
-    if (decides && status == cudaSuccess)
-        status = decide_launch(&next->update, &launch, true);
-    if (syncs && status == cudaSuccess)
-        status = scale_sync_launch(&next[1].update, decided_ahead(&launch), false, &launch);
-    return device_check(list->stream->device, status, "multiply small matrices", err);
+    *count = run_length(list, op, is_aside, SIZE_MAX);
+    const struct op *next = op + *count;
+    const bool decides = goes_ahead_in_line(list, next);
+    const struct launch launch = launch_of(list, op);
+    bool ok = !decides || decide_ahead(list, next, err);
+    for (const struct op *each = op; ok && each < next; each += GRADIENTS_AT_ONCE) {
+        const size_t together = run_length(list, each, is_aside, GRADIENTS_AT_ONCE);
+        const enum product_turn turn = each == op && !decides ? PRODUCT_WAITS : PRODUCT_HAS_BOTH;
+        ok = device_check(list->stream->device,
+                          small_gradients_launch(each, together, turn, &launch),
+                          "multiply small matrices", err);
+    }
+    return ok;
 }
 
 bool op_list_launch(const struct op_list *list, fp8d_error *err)
@@ -275,18 +312,23 @@ bool op_list_launch(const struct op_list *list, fp8d_error *err)
     bool ok = true, forked = false;
     size_t count = 0;
     for (const struct op *op = list->ops; ok && op < list->ops + list->count; op += count) {
-        if (is_recast(op)) {
+        const bool branches = is_on_branch(list, op);
+        count = 1;
+        if (branches && !stream_cross(stream, true, err))
+            ok = false;
+        else if (is_recast(op))
             ok = recasts_queue(list, op, &count, err);
-        } else if (is_gather(op)) {
+        else if (is_gather(op))
             ok = gathers_queue(list, op, &count, err);
-        } else if (is_small_product(list, op) && !is_on_branch(list, op)) {
-            ok = (op->aside ? deferred_queue : small_product_queue)(list, op, &count, err);
-        } else {
-            ok =
-                (!op->aside || stream_cross(stream, true, err)) && op_launch(list, op, forked, err);
-            forked = op->aside || (forked && (!ok || !op_joins(op)));
-            count = 1;
-        }
+        else if (op->kind == OP_DECIDE)
+            ok = decide_queue(list, op, forked, &count, err);
+        else if (op->aside && !branches)
+            ok = deferred_queue(list, op, &count, err);
+        else if (is_small_product(list, op))
+            ok = small_product_queue(list, op, &count, err);
+        else
+            ok = op_launch(list, op, forked, err);
+        forked = branches || (forked && (!ok || !op_joins(op)));
     }
     /* Also after a failure, since a capture cannot end while it is forked. */
     fp8d_error later;

@@ -121,11 +121,12 @@ DEVICE void penalty_sum_all(const float *partials, const quantize_op &op)
 
 template <typename Variant>
 DEVICE void pointwise_finish(const float *partials, int64_t bands, tile_sums *shared,
-                             const quantize_op &op)
+                             const quantize_op &op, unsigned spared = 0)
 {
     if (op.column_sums)
         columns_sum_all(partials, &shared->columns,
-                        {op.column_sums, bands, op.cols, batch_rows_of(op.tally), op.accumulate});
+                        {op.column_sums, bands, op.cols, batch_rows_of(op.tally), op.accumulate},
+                        spared);
     if (variant_has_penalty<Variant>(op) && blockIdx.x == 0)
         penalty_sum_all(partials, op);
 }

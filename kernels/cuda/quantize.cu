@@ -11,8 +11,8 @@ static __host__ __device__ __forceinline__ bool has_second_pass(const quantize_o
 /* What one launch does. */
 struct pass {
     bool first;
-    bool
-        backwards; /* each starts where the work before it ended, with what is still in the cache */
+    /* Each starts where the work before it ended, with what is still in the cache. */
+    bool backwards;
     bool beside_begin; /* it needs nothing of the OP_BEGIN before it until it has an amax */
     /* A small product can fetch its weights meanwhile. cuBLASLt is not let in, since it makes no
      * promise to wait for its turn before it reads the scale that a second pass writes. */
@@ -21,7 +21,8 @@ struct pass {
     int64_t rows_ahead;
     unsigned share_bytes; /* zero: it does not */
     float *partials;
-    int64_t bands; /* of those, for a second pass to add up */
+    int64_t bands;   /* of those, for a second pass to add up */
+    unsigned spared; /* its first blocks, which only cast, if there is room for others to add */
 };
 
 DEVICE void band_prefetch(const source &source, const pass &pass, position origin,
@@ -60,7 +61,7 @@ DEVICE bool second_pass_begin(const quantize_op &op, const pass &pass, tile_sums
         quantize_settle(&op);
     if (blockIdx.x == gridDim.x - 1 && threadIdx.x == BLOCK_THREADS - 1 - WARP_THREADS)
         census_add(&op);
-    pointwise_finish<Variant>(pass.partials, pass.bands, shared, op);
+    pointwise_finish<Variant>(pass.partials, pass.bands, shared, op, pass.spared);
     return again && (op.plain || op.transposed);
 }
 
@@ -133,13 +134,18 @@ static __global__ void __launch_bounds__(BLOCK_THREADS, Variant::RESIDENT_BLOCKS
     }
 }
 
+/* These two follow a kernel of our own, which goes backwards itself. */
+static bool starts_forwards(const quantize_op &op)
+{
+    return op.function == POINTWISE_MSE_GRAD || op.function == POINTWISE_NORMALIZE_GRAD;
+}
+
 template <typename Variant> static pass first_pass_of(const quantize_op &op, const launch *launch)
 {
     pass first = {};
     first.first = true;
     first.partials = static_cast<float *>(launch->workspace);
-    /* These two follow a kernel of our own, which goes backwards itself. */
-    first.backwards = op.function != POINTWISE_MSE_GRAD && op.function != POINTWISE_NORMALIZE_GRAD;
+    first.backwards = !starts_forwards(op);
     first.beside_begin = Variant::STEP && op.function == POINTWISE_COPY && launch->follows_begin;
     if (Variant::PREFETCHES && op.source.stride == op.cols) {
         const int64_t across = divide_up(op.cols, TILE_COLS);
@@ -154,12 +160,15 @@ static cudaError_t second_pass_launch(Variant, const quantize_op *op, int64_t ba
                                       const launch *launch)
 {
     pass second = {};
-    second.backwards = !first_pass_of<Variant>(*op, launch).backwards;
+    second.backwards = starts_forwards(*op);
     second.partials = static_cast<float *>(launch->workspace);
     second.bands = bands;
     second.admits_at_once = !launch->precedes_library;
     const bool seldom = op->seldom_twice || op->dtype == FP8D_BF16;
-    return grid_launch(launch, tile_count(op->rows, op->cols) + 1,
+    const int64_t tiles = tile_count(op->rows, op->cols);
+    const int64_t adders = op->column_sums ? divide_up(op->cols, WARP_THREADS) : 0;
+    second.spared = tiles + adders < launch->multiprocessors ? unsigned(tiles) : 0;
+    return grid_launch(launch, tiles + (second.spared ? adders : 0) + 1,
                        launch->multiprocessors * (seldom ? 1 : Variant::RESIDENT_BLOCKS),
                        quantize_kernel<Variant>, *op, second);
 }

@@ -1,5 +1,6 @@
 /* How a quantize chooses its scale, and how OP_SCALE_SYNC predicts the next. */
 #include "tests/kernels/cases.h"
+#include "tests/kernels/optimizer.h"
 
 enum {
     ROWS = 144,
@@ -243,6 +244,61 @@ static void windows_of_every_length_roll_together(struct rig *rig)
     expect_untouched(rig, slots, SLOTS * sizeof *slots);
 }
 
+/* Loads a verdict and a sync, behind a product that is set aside unless `dtype` is none. */
+static struct optimizer verdict_load(struct rig *rig, fp8d_dtype dtype, int slot_count)
+{
+    enum {
+        SIDE = 16
+    };
+    struct optimizer optimizer =
+        optimizer_load(rig, &(struct tensor_shape){FP8D_BF16, SIDE, SIDE, false}, 1);
+    struct update_op *op = &optimizer.op;
+    optimizer.options->proof = PROOF_REACH;
+    op->parameters->factor_slots[0] = rig_zeroed(rig, sizeof(struct slot));
+    op->slots = rig_zeroed(rig, slot_count * (int64_t)sizeof *op->slots);
+    op->slot_count = slot_count;
+    const struct operand zeros = {.data = rig_zeroed(rig, sizeof(uint16_t) * SIDE * SIDE),
+                                  .dtype = dtype,
+                                  .inverse = dtype == FP8D_E4M3 ? rig_float(rig, 1) : NULL};
+    const struct op ops[] = {
+        {OP_MATMUL, .aside = true,
+         .matmul = {SIDE, SIDE, SIDE, zeros, zeros,
+                    .epilogue = {.dtype = FP8D_F32, .out = op->parameters->gradient}}},
+        {OP_DECIDE, .update = *op},
+        {OP_SCALE_SYNC, .update = *op},
+    };
+    const size_t first = dtype == FP8D_NO_DTYPE;
+    rig_load(rig, ops + first, COUNT_OF(ops) - first);
+    return optimizer;
+}
+
+/* A GPU has three kernels that may roll them: by what comes before, by their number, and by whether
+ * the verdict needs the gradients. */
+static void windows_roll_once_however_the_step_is_decided(struct rig *rig)
+{
+    static const fp8d_dtype products[] = {FP8D_NO_DTYPE, FP8D_E4M3, FP8D_BF16};
+    for (int trial = 0; trial < 6; trial++) {
+        const struct optimizer optimizer = verdict_load(rig, products[trial / 2], 16 + trial % 2);
+        const struct update_op *op = &optimizer.op;
+        for (int step = 0; step < 3; step++) {
+            const bool clips = step == 1, skips = step == 2;
+            expect_context(rig, "trial %d, step %d", trial, step);
+            optimizer.hyperparameters->clip_norm = clips;
+            op->tally->fault.kind = skips ? FAULT_LOSS : FAULT_NONE;
+            for (int i = 0; i < op->slot_count; i++)
+                slot_fill(rig, &op->slots[i], i);
+            rig_replay(rig);
+            expect_equal(rig, *op->step, step + !skips);
+            for (int i = 0; i < op->slot_count; i++) {
+                if (skips)
+                    expect_untouched(rig, &op->slots[i], sizeof *op->slots);
+                else
+                    expect_rolled(rig, &op->slots[i]);
+            }
+        }
+    }
+}
+
 static void predictions_stay_finite_and_positive(struct rig *rig)
 {
     static const float amaxes[] = {0, 1e-37F, FLT_MAX};
@@ -291,6 +347,7 @@ const struct kernel_case scaling_cases[] = {
     CASE(micro_batches_merge_their_amaxes_by_maximum),
     CASE(infinity_and_nan_never_enter_a_window),
     CASE(windows_of_every_length_roll_together),
+    CASE(windows_roll_once_however_the_step_is_decided),
     CASE(predictions_stay_finite_and_positive),
     CASE(a_cast_again_keeps_the_scale_and_changes_no_record),
     {0},
