@@ -259,6 +259,24 @@ def test_a_refusal_ends_it_and_leaves_the_target_ready(client, daemon, kind, ahe
     assert stream_activations(target, source()) == 13
 
 
+def test_a_stalled_daemon_is_not_waited_for_twice(client, daemon, monkeypatch):
+    def stall(*_):
+        daemon.process.send_signal(signal.SIGSTOP)
+        monkeypatch.setattr(fp8d.Future, "result", take_if_done)
+
+    def take_if_done(future, result=fp8d.Future.result):
+        assert future.done()
+        return result(future)
+
+    open_target(client, "model").close()
+    with (
+        pytest.raises(fp8d.BusyError, match="not sent"),
+        fp8d.connect(daemon.socket, timeout=2) as hasty,
+    ):
+        stream_activations(open_target(hasty, "model"), source(), steps=9999, report=stall)
+    daemon.process.send_signal(signal.SIGCONT)
+
+
 def test_a_successor_ends_it(client, daemon):
     model = open_target(client, "model")
     with (

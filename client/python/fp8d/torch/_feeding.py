@@ -80,8 +80,9 @@ def _send(target: Model | Stream, batches: Iterable[Batch], report: Report | Non
 
     def collect(*, wholly: bool) -> None:
         while under_way and (wholly or under_way[0][1].done()):
-            step, future = under_way.popleft()
+            step, future = under_way[0]
             result = future.result()
+            under_way.popleft()
             if report:
                 report(step, result)
 
@@ -100,12 +101,16 @@ def _send(target: Model | Stream, batches: Iterable[Batch], report: Report | Non
 
 def _dismiss(futures: Iterable[Future[Any]]) -> None:
     """A target neither trains nor closes until the calls behind a refused one are collected."""
+    refused = False
     for future in futures:
+        if not refused and not future.done():
+            return
         try:
             future.result()
-        except Error as error:
-            if isinstance(error, _UNANSWERED):
-                return
+        except _UNANSWERED:
+            return
+        except Error:
+            refused = True
 
 
 def _save(target: Model | Stream, cursor: bytes) -> None:
