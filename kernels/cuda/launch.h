@@ -13,6 +13,7 @@ extern "C" {
 enum {
     RECASTS_AT_ONCE = 16,
     GRADIENTS_AT_ONCE = 4,
+    SMALL_SHARED_PERCENT = 57, /* which Hopper rounds up to 132 KiB */
 };
 
 struct launch {
@@ -31,7 +32,7 @@ struct launch {
 
 /* Whether the driver, the current GPU and the code that it runs all allow `early`. */
 bool launch_can_be_early(void);
-/* Whether they allow a `shared_percent`. */
+/* Whether the toolkit and the driver allow a `shared_percent`. */
 bool launch_can_split_memory(void);
 
 cudaError_t begin_launch(const struct begin_op *op, const struct launch *launch);
@@ -79,6 +80,8 @@ enum product_turn {
 bool small_products_enable(void);
 bool small_gradients_enable(void);
 bool product_is_small(const struct matmul_op *op);
+/* Whether SMALL_SHARED_PERCENT keeps none of its blocks waiting for room. */
+bool small_product_fits_split(const struct matmul_op *op, int multiprocessors);
 bool small_product_absorbs(const struct matmul_op *product, const struct quantize_op *next);
 /* Of up to GRADIENTS_AT_ONCE whose results are f32, and which do not depend on each other. */
 cudaError_t small_gradients_launch(const struct op *ops, size_t count, enum product_turn turn,

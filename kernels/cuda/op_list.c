@@ -17,14 +17,16 @@ static bool is_on_branch(const struct op_list *list, const struct op *op)
     return op->aside && !list->in_line;
 }
 
-static bool has_only_small_products(const struct op_list *list)
+static bool can_split_alike(const struct op_list *list)
 {
-    size_t products = 0, small = 0;
+    const struct device *device = list->stream->device;
+    size_t products = 0, fitting = 0;
     for (const struct op *op = list->ops; op < list->ops + list->count; op++) {
         products += op->kind == OP_MATMUL;
-        small += is_small_product(list, op);
+        fitting += is_small_product(list, op) &&
+                   (op->aside || small_product_fits_split(&op->matmul, device->multiprocessors));
     }
-    return products > 0 && small == products;
+    return device->splits_memory && products > 0 && fitting == products;
 }
 
 static bool op_prepare(struct op_list *list, const struct op *op, fp8d_error *err)
@@ -59,7 +61,7 @@ bool op_list_init(struct op_list *list, struct stream *stream, const struct op *
         ops_defer_asides(list->ops, ops, count);
     else
         memcpy(list->ops, ops, count * sizeof *ops);
-    list->is_small = has_only_small_products(list);
+    list->splits_alike = can_split_alike(list);
     for (size_t i = 0; i < count; i++)
         if (!op_prepare(list, &list->ops[i], err))
             return false;
@@ -93,9 +95,9 @@ static bool precedes_library(const struct op_list *list, const struct op *op)
  * gradients need more, and Adam needs the cache for the many loads that it has under way. */
 static int shared_percent_of(const struct op_list *list, const struct op *op)
 {
-    if (!list->is_small || !list->stream->device->splits_memory)
+    if (!list->splits_alike)
         return 0;
-    return op->aside ? 100 : op->kind == OP_ADAM ? 14 : 57;
+    return op->aside ? 100 : op->kind == OP_ADAM ? 14 : SMALL_SHARED_PERCENT;
 }
 
 static struct launch launch_of(const struct op_list *list, const struct op *op)

@@ -12,8 +12,8 @@ struct op_list {
     struct op *ops;
     struct matmul *matmuls; /* one for each operation, and used by cuBLASLt's products */
     size_t count;
-    bool in_line;  /* only small products were set aside, and they have been deferred instead */
-    bool is_small; /* it has products, and all of them are */
+    bool in_line;      /* only small products were set aside, and they have been deferred instead */
+    bool splits_alike; /* all its products are small, and fit in SMALL_SHARED_PERCENT */
     struct communicator *communicator; /* of its collectives, if it has any */
 };
 

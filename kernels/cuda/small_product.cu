@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+constexpr int RESIDENT_BLOCKS = 4;
 constexpr int RUNS_ACROSS = PIECE_COLS / PATCH_COLS;
 static_assert(PIECE_ROWS * RUNS_ACROSS == BLOCK_THREADS, "one run for each thread");
 
@@ -150,7 +151,7 @@ DEVICE packet<PATCH_COLS / 2> run_fetch_if(bool exists, const uint16_t *first)
 }
 
 template <bool CASTS>
-static __global__ void __launch_bounds__(BLOCK_THREADS, 4)
+static __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
     product_kernel(const __grid_constant__ piece_work work, product_turn turn,
                    const __grid_constant__ quantize_op cast, float *partials)
 {
@@ -203,6 +204,19 @@ bool product_is_small(const matmul_op *op)
                MOST_MULTIPLICATIONS / depth / (divide_up(op->cols, PIECE_COLS) * PIECE_COLS);
 }
 
+static int shared_bytes_of(const matmul_op &op)
+{
+    return int(std::max(divide_up(op.inner, SLICE_DEPTH) * sizeof(slice<1>), sizeof(ending)));
+}
+
+bool small_product_fits_split(const matmul_op *op, int multiprocessors)
+{
+    constexpr int64_t SPLIT_BYTES = 132 << 10, RESERVED_BYTES = 1 << 10; /* for each block */
+    const int64_t blocks = divide_up(op->cols, PIECE_COLS) * divide_up(op->rows, PIECE_ROWS);
+    const int64_t resident = std::min<int64_t>(divide_up(blocks, multiprocessors), RESIDENT_BLOCKS);
+    return resident * (shared_bytes_of(*op) + RESERVED_BYTES) <= SPLIT_BYTES;
+}
+
 bool small_product_absorbs(const matmul_op *product, const quantize_op *op)
 {
     auto is_like_product = [&](const source &source) {
@@ -228,8 +242,7 @@ cudaError_t small_product_launch(const matmul_op *op, const quantize_op *absorbe
     const dim3 blocks(unsigned(divide_up(op->cols, PIECE_COLS)),
                       unsigned(divide_up(op->rows, PIECE_ROWS)));
     struct launch roomy = *launch;
-    roomy.shared_bytes =
-        int(std::max(divide_up(op->inner, SLICE_DEPTH) * sizeof(slice<1>), sizeof(ending)));
+    roomy.shared_bytes = shared_bytes_of(*op);
     cudaError_t status = grid_launch_shaped(
         &roomy, blocks, absorbed ? product_kernel<true> : product_kernel<false>, work_of(*op), turn,
         absorbed ? *absorbed : quantize_op(), static_cast<float *>(launch->workspace));

@@ -257,6 +257,8 @@ static struct optimizer verdict_load(struct rig *rig, fp8d_dtype dtype, int slot
     op->parameters->factor_slots[0] = rig_zeroed(rig, sizeof(struct slot));
     op->slots = rig_zeroed(rig, slot_count * (int64_t)sizeof *op->slots);
     op->slot_count = slot_count;
+    op->ring_steps = 4;
+    op->ring = rig_zeroed(rig, op->ring_steps * slot_count * (int64_t)sizeof *op->ring);
     const struct operand zeros = {.data = rig_zeroed(rig, sizeof(uint16_t) * SIDE * SIDE),
                                   .dtype = dtype,
                                   .inverse = dtype == FP8D_E4M3 ? rig_float(rig, 1) : NULL};
@@ -290,10 +292,14 @@ static void windows_roll_once_however_the_step_is_decided(struct rig *rig)
             rig_replay(rig);
             expect_equal(rig, *op->step, step + !skips);
             for (int i = 0; i < op->slot_count; i++) {
+                const struct slot *slot = &op->slots[i], *old = rig_before(rig, slot);
+                const struct census *filed = &op->ring[(step + 1) * op->slot_count + i];
+                expect_equal(rig, filed->amax, skips ? 0 : old->pending);
+                expect_exact(rig, filed->scale, skips ? 0 : old->scale);
                 if (skips)
-                    expect_untouched(rig, &op->slots[i], sizeof *op->slots);
+                    expect_untouched(rig, slot, sizeof *slot);
                 else
-                    expect_rolled(rig, &op->slots[i]);
+                    expect_rolled(rig, slot);
             }
         }
     }
