@@ -9,8 +9,6 @@
 #include "kernels/shared/optimizer.h"
 
 constexpr int64_t NO_ROW = INT64_MAX;
-/* One block would take longer over more than a launch of their own does. */
-constexpr int64_t MOST_SLOTS = 2 * BLOCK_WARPS;
 
 struct finding {
     double square_sum;
@@ -187,7 +185,7 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
     if (updating)
         parameter_ready(mine, t, factors);
     __syncthreads();
-    slots_sync(sync, 0, sync.slot_count);
+    slots_sync(sync, 0);
 }
 
 /* Without a scan, a late block may see the tally after the verdict. That can only add a fault, so
@@ -209,7 +207,7 @@ static __global__ void __launch_bounds__(BLOCK_THREADS, 4)
     if (scans ? grid_finishes_here(arrivals, gridDim.x) : blockIdx.x == 0) {
         step_settle(op, findings, scans ? gridDim.x : 0);
         __syncthreads();
-        slots_sync(sync, 0, sync.slot_count);
+        slots_sync(sync, 0);
     }
 }
 
@@ -230,7 +228,7 @@ struct decide_workspace {
 
 bool decide_absorbs(const update_op *op, const update_op *sync)
 {
-    return one_block_readies_all(*op) && sync->slot_count <= MOST_SLOTS;
+    return one_block_readies_all(*op) && sync->slot_count <= BLOCK_SLOTS;
 }
 
 cudaError_t decide_ahead_launch(const update_op *op, const update_op *sync, const launch *launch)

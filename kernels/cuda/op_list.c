@@ -17,6 +17,7 @@ static bool is_on_branch(const struct op_list *list, const struct op *op)
     return op->aside && !list->in_line;
 }
 
+/* Products that have no other kernel between them do better with all the shared memory. */
 static bool can_split_alike(const struct op_list *list)
 {
     const struct device *device = list->stream->device;
@@ -26,7 +27,7 @@ static bool can_split_alike(const struct op_list *list)
         fitting += is_small_product(list, op) &&
                    (op->aside || small_product_fits_split(&op->matmul, device->multiprocessors));
     }
-    return device->splits_memory && products > 0 && fitting == products;
+    return device->splits_memory && products > 0 && products < list->count && fitting == products;
 }
 
 static bool op_prepare(struct op_list *list, const struct op *op, fp8d_error *err)

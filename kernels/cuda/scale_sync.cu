@@ -1,4 +1,4 @@
-/* OP_SCALE_SYNC: one launch, with a warp for each slot. */
+/* OP_SCALE_SYNC: one launch. */
 #include "kernels/cuda/scale_sync.cuh"
 
 static __global__ void __launch_bounds__(BLOCK_THREADS)
@@ -6,8 +6,7 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
 {
     grid_admit_next(); /* Adam, to prefetch */
     grid_await_turn();
-    const int64_t first = int64_t(blockIdx.x) * BLOCK_WARPS;
-    slots_sync(op, first, least()(first + BLOCK_WARPS, op.slot_count));
+    slots_sync(op, int64_t(blockIdx.x) * BLOCK_SLOTS);
 }
 
 /* MAX_BLOCKS times as many slots would not fit in any GPU's memory. */
@@ -15,6 +14,6 @@ cudaError_t scale_sync_launch(const update_op *op, const launch *launch)
 {
     if (op->slot_count == 0)
         return cudaSuccess;
-    return grid_launch(launch, divide_up(op->slot_count, BLOCK_WARPS), MAX_BLOCKS,
+    return grid_launch(launch, divide_up(op->slot_count, BLOCK_SLOTS), MAX_BLOCKS,
                        scale_sync_kernel, *op);
 }
