@@ -1,5 +1,6 @@
 """A language model's activations: which rows come, in what order, and each batch once."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from language import BOS, BROKEN, CONTEXT, FIRST_WORD, HUGE, WIDTH, Tiny, words
-from workload import bits
+from workload import bits, paused
 
 import fp8d
 from fp8d.torch import Activations, read_tokens, stream_activations
@@ -249,9 +250,8 @@ def test_a_refusal_ends_it_and_leaves_the_target_ready(client, daemon, kind, ahe
     batches = too_wide.batches()
 
     def send_ahead(*_, **__):
-        daemon.process.send_signal(signal.SIGSTOP)
-        yield from itertools.islice(batches, ahead)
-        daemon.process.send_signal(signal.SIGCONT)
+        with paused(daemon):
+            yield from itertools.islice(batches, ahead)
 
     too_wide.batches = send_ahead
     with pytest.raises(fp8d.BadRequestError, match="24"):
@@ -260,9 +260,10 @@ def test_a_refusal_ends_it_and_leaves_the_target_ready(client, daemon, kind, ahe
 
 
 def test_a_stalled_daemon_is_not_waited_for_twice(client, daemon, monkeypatch):
-    def stall(*_):
-        daemon.process.send_signal(signal.SIGSTOP)
-        monkeypatch.setattr(fp8d.Future, "result", take_if_done)
+    def stall(step, _):
+        if step == 1:
+            pauses.enter_context(paused(daemon))
+            monkeypatch.setattr(fp8d.Future, "result", take_if_done)
 
     def take_if_done(future, result=fp8d.Future.result):
         assert future.done()
@@ -270,11 +271,11 @@ def test_a_stalled_daemon_is_not_waited_for_twice(client, daemon, monkeypatch):
 
     open_target(client, "model").close()
     with (
+        contextlib.ExitStack() as pauses,
         pytest.raises(fp8d.BusyError, match="not sent"),
         fp8d.connect(daemon.socket, timeout=2) as hasty,
     ):
         stream_activations(open_target(hasty, "model"), source(), steps=9999, report=stall)
-    daemon.process.send_signal(signal.SIGCONT)
 
 
 def test_a_successor_ends_it(client, daemon):
